@@ -17,10 +17,13 @@ enum class CompatVersion {
   v2 = 2,
   /// A config file of TRL's gets kbit's defaults.
   v3 = 3,
+  /// A row is dropped if the template refuses its system message, and loses that message where the
+  /// template shows it only before the user's last turn.
   v4 = 4,
+  v5 = 5,
 };
 
-inline constexpr CompatVersion kCurrentCompatVersion = CompatVersion::v4;
+inline constexpr CompatVersion kCurrentCompatVersion = CompatVersion::v5;
 inline constexpr const char* kCompatVersionKey = "rules_version";
 
 /// Reads the version from `stored`, the content of `file`. Throws an Error if it is too new.

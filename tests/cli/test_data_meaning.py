@@ -193,7 +193,7 @@ def test_trls_max_length_of_null_cuts_nothing(kbit, words, tmp_path, config, lon
 
 def test_checkpoints_name_their_rules(kbit, command, tmp_path):
     kbit(*command("out"))
-    assert read_json(tmp_path / "out/checkpoint-1/run_state.json")["rules_version"] == 4
+    assert read_json(tmp_path / "out/checkpoint-1/run_state.json")["rules_version"] == 5
 
 
 def test_pairs_need_a_method_unless_a_run_on_them_is_resumed(kbit, command, tmp_path):

@@ -111,7 +111,7 @@ def test_eval_says_why_it_cannot_find_the_rows(kbit, tiny, data, run, train, tmp
     copy = shutil.copytree(root / "adapter", tmp_path / "copy")
     edit_json(copy / "kbit_data.json", held_out={"by": "prompt", "seed": -1})
     assert "not as kbit writes it" in refusal(copy)
-    edit_json(copy / "kbit_data.json", rules_version=5)
+    edit_json(copy / "kbit_data.json", rules_version=6)
     assert "update kbit" in refusal(copy)
     (copy / "kbit_data.json").unlink()
     assert "no record" in refusal(copy)

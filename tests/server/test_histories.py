@@ -65,7 +65,6 @@ HISTORIES = {
         result("a", "MarkB"),
     ],
 }
-REFUSE_SYSTEM = ("Gemma-2", "Mistral-7B-v0.2")
 OTHER_TEMPLATES = [
     *("Qwen2.5", "Qwen3", "Qwen3.8", "Qwen3-Coder", "qwen3_coder", "Nemotron-3-Nano", "SmolLM3"),
     *("Llama-3.2", "Gemma-2", "Gemma-4-E2B", "gpt-oss", "Muse-Glimmer", "Phi-4-mini", "LFM2.5"),
@@ -97,7 +96,7 @@ def test_any_history_is_accepted_and_reaches_the_prompt(kbit, tmp_path, name):
     ]
     with serving(kbit, tmp_path) as server:
         for kind, history in HISTORIES.items():
-            for start in [HI] if name in REFUSE_SYSTEM else [HI, [SYSTEM, *HI]]:
+            for start in (HI, [SYSTEM, *HI]):
                 prompt = prompt_of(server, messages=start + history, tools=tools)
                 marks = [f"Mark{x}" for x in "ABCDS" if f"Mark{x}" in json.dumps(start + history)]
                 assert [mark for mark in marks if mark not in prompt] == [], kind
@@ -121,6 +120,24 @@ def test_a_system_message_keeps_its_place_during_a_turn(kbit, tmp_path):
             prompt = prompt_of(server, **request, tools=TOOLS)
             assert prompt.startswith(start)
             assert prompt.count("MarkS") == 1
+
+
+def test_system_text_joins_the_first_message_where_the_template_refuses_it(kbit, tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    write_reciter(tmp_path, ["Yes"], template)
+    developer = {"role": "developer", "content": "D"}
+    cases = {
+        "[MarkS\n\nD\n\nA][B][C]": [SYSTEM, developer, user("A"), answer("B"), user("C")],
+        "[MarkS][B][C]": [SYSTEM, answer("B"), user("C")],
+        "[MarkS]": [SYSTEM],
+    }
+    with serving(kbit, tmp_path) as server:
+        for prompt, messages in cases.items():
+            assert prompt_of(server, messages=messages) == prompt
+        assert server.post("/v1/messages", model="m", system="S", messages=HI, max_tokens=2)
 
 
 def test_a_call_may_have_its_name_last_unless_the_tool_is_strict(kbit, tmp_path):

@@ -180,7 +180,7 @@ def test_instructions_and_a_developer_message_where_roles_must_alternate(kbit, t
         assert usage["input_tokens"] == len("A\n\nB[user]C\n\nD")
 
 
-@pytest.mark.parametrize("name", ["Gemma-3", "Mistral-Nemo-2407"])
+@pytest.mark.parametrize("name", ["Gemma-2", "Gemma-3", "Mistral-Nemo-2407"])
 def test_the_turns_of_codex_under_a_strict_template(kbit, tmp_path, name):
     call = {"type": "custom_tool_call", "call_id": "call_1", "name": "edit", "input": "x"}
     items = [said("developer", "A"), said("user", "B"), said("user", "C"), call]

@@ -164,6 +164,31 @@ TEST_F(Chats, WarnOfTemplateFaults) {
   EXPECT_THAT(refusal({turns({"Q", "A"})}), HasSubstr("Not today"));
 }
 
+TEST_F(Chats, MoveASystemMessageThatTheTemplateRefuses) {
+  use_template(
+      "{% for m in messages %}{{ raise_exception('No system role') if m.role == 'system' }}"
+      "{{ m.content }}<|end|>{% endfor %}");
+  const Strings rows{R"({"system": "S", "question": "Q", "answer": "A"})"};
+  EXPECT_THAT(prepare(rows), ElementsAre("S\n\nQ<|end|>⟦A<|end|>⟧"));
+  EXPECT_THAT(data.notices, ElementsAre(HasSubstr("leaves out system messages")));
+  options.compat = CompatVersion::v4;
+  EXPECT_THAT(refusal(rows), HasSubstr("No system role"));
+}
+
+TEST_F(Chats, KeepASystemMessageThatTheTemplateShowsOnlyInAPrompt) {
+  use_template(
+      "{% for m in messages if m.role != 'system' %}"
+      "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}"
+      "{{ messages[0].content }}\n\n{% endif %}{{ m.content }}<|end|>{% endfor %}");
+  options.kind = RowKind::pairs;
+  const Strings rows{R"({"prompt": [{"role": "system", "content": "S"},
+      {"role": "user", "content": "Q"}], "chosen": [{"role": "assistant", "content": "A"}],
+      "rejected": [{"role": "assistant", "content": "B"}]})"};
+  EXPECT_THAT(prepare(rows), ElementsAre("S\n\nQ<|end|>⟦A<|end|>⟧", "S\n\nQ<|end|>⟦B<|end|>⟧"));
+  options.compat = CompatVersion::v4;
+  EXPECT_THAT(prepare(rows), ElementsAre("Q⟦<|end|>A<|end|>⟧", "Q⟦<|end|>B<|end|>⟧"));
+}
+
 class RealTemplates : public DataTest {
  public:
   void SetUp() override {
@@ -253,14 +278,13 @@ TEST_F(RealTemplates, TrainRealRows) {
   for_each_template([&] {
     EXPECT_GE(prepare(first_rows("gsm8k-train.jsonl")).size(), 3U);
     prepare(first_rows("messages.jsonl"));
-    EXPECT_EQ(data.train.dropped.size(), takes_system() ? 0U : 1U);
+    EXPECT_EQ(data.train.dropped.size(), 0U);
 
     Json row = Json::parse(first_rows("messages-toolcall.jsonl")[0]);
     Json& messages = row["messages"];
     messages[2]["tool_calls"][0]["id"] = "call12345";
     messages.push_back({{"role", "tool"}, {"tool_call_id", "call12345"}, {"content", "41.5"}});
     messages.push_back({{"role", "assistant"}, {"content", "It was high."}});
-    if (!takes_system()) messages.erase(0);
     const std::string last = prepare({row.dump()}).back();
     EXPECT_THAT(last, testing::AllOf(HasSubstr("get_current_stock_price"), HasSubstr("41.5")));
     const auto found = answers();

@@ -112,7 +112,7 @@ std::optional<bool> renders_probes(const ChatFormat& format, const Json& request
     return {};
   }
   const std::string given = request.dump();
-  return std::ranges::all_of(std::string_view("ABCDE"), [&](char letter) {
+  return std::ranges::all_of(std::string_view("ABCD"), [&](char letter) {
     const std::string probe = std::string("mark_") + letter;
     return given.find(probe) == std::string::npos || text.find(probe) != std::string::npos;
   });

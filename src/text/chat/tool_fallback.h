@@ -24,7 +24,7 @@ std::optional<std::string> with_current_prelude(std::string source);
 Json tool_probe(bool lists_tool, bool has_call);
 /// Returns `request` with a result in the role `role`, which holds mark_D.
 Json with_probe_result(Json request, const std::string& role);
-/// Returns whether the rendered `request` shows all of its probe strings (mark_A to mark_E), or
+/// Returns whether the rendered `request` shows all of its probe strings (mark_A to mark_D), or
 /// nothing if the format rejects it.
 std::optional<bool> renders_probes(const ChatFormat& format, const Json& request);
 

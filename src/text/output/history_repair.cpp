@@ -134,26 +134,6 @@ void fill_refused_empty_answers(Json& messages, RoleProbe& probe) {
   }
 }
 
-/// Mistral Nemo's template writes the system message before the user's last one, but only if that
-/// ends the conversation. Joining the two keeps the text in that place during the rest of the turn.
-void keep_dropped_system_text(Json::array_t& messages, RoleProbe& probe) {
-  const auto is_user = [](const Json& message) { return message["role"] == "user"; };
-  const auto question = std::find_if(messages.rbegin(), messages.rend(), is_user);
-  if (question == messages.rbegin() || question == messages.rend()) return;
-  if (messages[0]["role"] != "system") return;
-  const std::string last_role = string_member(messages.back(), "role");
-  RoleProbe::Roles roles{"system", "user"};
-  if (is_result_message(messages.back())) roles.push_back(RoleProbe::kCall);
-  roles.emplace_back(last_role);
-  if (probe.outcome(roles) != RoleProbe::Outcome::dropped) return;
-  Json content = "";
-  auto end = messages.begin();
-  for (; (*end)["role"] == "system"; ++end) append_paragraph(content, (*end)["content"]);
-  append_paragraph(content, (*question)["content"]);
-  (*question)["content"] = std::move(content);
-  messages.erase(messages.begin(), end);
-}
-
 bool refuses_tool(std::string_view function, const ChatFormat& format, const OutputSyntax& syntax) {
   Json sample = Json::parse(R"({"messages": [{"role": "user", "content": "Hi"}],
       "tools": [{"type": "function"}]})");
@@ -215,7 +195,7 @@ void prepare_conversation(Json& request, const ChatFormat& format, const OutputS
   split_refused_parallel_calls(messages, probe);
   alternate_turns(messages.get_ref<Json::array_t&>(), probe);
   fill_refused_empty_answers(messages, probe);
-  keep_dropped_system_text(messages.get_ref<Json::array_t&>(), probe);
+  keep_system_text(messages, probe);
   syntax.adapt(request);
 }
 

@@ -16,7 +16,7 @@ bool uses_tools(const Json& request);
 /// otherwise, it also:
 /// - splits parallel calls into a message each,
 /// - makes the user's and the assistant's turns alternate, and fills an empty answer,
-/// - moves the system message into the user's last one,
+/// - moves the system message into one of the user's, as `keep_system_text` does,
 /// - completes tools that lack a description or parameters, and writes a list of types as `anyOf`.
 void prepare_conversation(Json& request, const ChatFormat& format, const OutputSyntax& syntax);
 

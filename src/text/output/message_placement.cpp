@@ -85,7 +85,7 @@ void join_leading_system_messages(Json::array_t& messages, RoleProbe& probe) {
 }
 
 /// The text joins a neighbouring message of the user's, since many templates need roles to
-/// alternate. A format that refuses even a leading system message says so itself.
+/// alternate. A leading system message that the format refuses is left to `keep_system_text`.
 void move_system_text_to_user(Json::array_t& messages, RoleProbe& probe) {
   bool is_leading = true;
   bool follows_moved = false;
@@ -107,6 +107,34 @@ void move_system_text_to_user(Json::array_t& messages, RoleProbe& probe) {
   }
 }
 
+/// The templates of Gemma 2 and Mistral 7B v0.2 know no system role.
+void keep_refused_system_text(Json::array_t& messages) {
+  messages[0]["role"] = "user";
+  if (messages.size() == 1 || messages[1]["role"] != "user") return;
+  append_paragraph(messages[0]["content"], messages[1]["content"]);
+  messages[1]["content"] = std::move(messages[0]["content"]);
+  messages.erase(messages.begin());
+}
+
+/// Mistral Nemo's template writes the system message before the user's last one, but only if that
+/// ends the conversation. Joining the two keeps the text in that place during the rest of the turn.
+void keep_dropped_system_text(Json::array_t& messages, RoleProbe& probe) {
+  const auto is_user = [](const Json& message) { return message["role"] == "user"; };
+  const auto question = std::find_if(messages.rbegin(), messages.rend(), is_user);
+  if (question == messages.rbegin() || question == messages.rend()) return;
+  const std::string last_role = string_member(messages.back(), "role");
+  RoleProbe::Roles roles{"system", "user"};
+  if (is_result_message(messages.back())) roles.push_back(RoleProbe::kCall);
+  roles.emplace_back(last_role);
+  if (probe.outcome(roles) != RoleProbe::Outcome::dropped) return;
+  Json content = "";
+  auto end = messages.begin();
+  for (; (*end)["role"] == "system"; ++end) append_paragraph(content, (*end)["content"]);
+  append_paragraph(content, (*question)["content"]);
+  (*question)["content"] = std::move(content);
+  messages.erase(messages.begin(), end);
+}
+
 }  // namespace
 
 void place_messages(Json& messages, const ChatFormat& format, const OutputSyntax& syntax,
@@ -120,6 +148,16 @@ void place_messages(Json& messages, const ChatFormat& format, const OutputSyntax
   sort_results_by_call(list);
   join_leading_system_messages(list, probe);
   move_system_text_to_user(list, probe);
+}
+
+void keep_system_text(Json& messages, RoleProbe& probe) {
+  auto& list = messages.get_ref<Json::array_t&>();
+  if (list.empty() || !is_system_message(list[0])) return;
+  if (probe.refuses_system_role()) {
+    keep_refused_system_text(list);
+  } else {
+    keep_dropped_system_text(list, probe);
+  }
 }
 
 }  // namespace kbit::text

@@ -27,6 +27,7 @@ class RoleProbe {
   /// Returns what becomes of the messages that are neither the user's nor the assistant's.
   Outcome outcome(const Roles& roles);
   bool refuses(const Roles& roles) { return outcome(roles) == Outcome::refused; }
+  bool refuses_system_role() { return refuses({"system", "user"}) && !refuses({"user"}); }
 
  private:
   Outcome render(const Roles& roles) const;

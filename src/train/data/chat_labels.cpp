@@ -9,6 +9,7 @@
 #include "base/utf8.h"
 #include "text/output/call_pattern.h"
 #include "text/output/message_placement.h"
+#include "text/output/role_probe.h"
 #include "train/data/messages.h"
 
 namespace kbit::train {
@@ -54,6 +55,11 @@ SplitReasoning split_reasoning(const Json& message) {
   return split;
 }
 
+bool may_lose_system_text(const text::ChatFormat& format, const text::OutputSyntax& syntax) {
+  text::RoleProbe probe(format, syntax, /*has_tools=*/false);
+  return probe.outcome({"system", "user", "assistant"}) != text::RoleProbe::Outcome::shown;
+}
+
 }  // namespace
 
 ChatLabeller::ChatLabeller(text::ChatFormat format, const text::Tokenizer& tokenizer,
@@ -61,6 +67,7 @@ ChatLabeller::ChatLabeller(text::ChatFormat format, const text::Tokenizer& token
     : format_(std::move(format)), tokenizer_(tokenizer), ends_(ends), compat_(compat) {
   if (compat < CompatVersion::v3) return;
   syntax_ = {text::detect_reasoning_syntax(format_), text::detect_tool_syntax(format_)};
+  moves_system_text_ = compat >= CompatVersion::v5 && may_lose_system_text(format_, syntax_);
   if (syntax_.reasoning == nullptr) return;
   tags_ = syntax_.reasoning;
   Json request{{"messages", probe_exchange()}, {"add_generation_prompt", false}};
@@ -132,6 +139,10 @@ TokenIds ChatLabeller::tokenize(ChatSample chat, bool as_prompt) const {
 }
 
 RenderedChat ChatLabeller::render(const ChatSample& chat, Json messages, bool as_prompt) const {
+  if (moves_system_text_) {
+    text::RoleProbe probe(format_, syntax_, chat.context.contains("tools"));
+    text::keep_system_text(messages, probe);
+  }
   Json request = chat.context;
   request["messages"] = std::move(messages);
   request["add_generation_prompt"] = as_prompt;

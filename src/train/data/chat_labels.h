@@ -78,6 +78,8 @@ class ChatLabeller {
   const text::ReasoningSyntax* tags_ = &text::kThinkTags;
   /// Whether the format writes a message's `reasoning_content`.
   bool renders_reasoning_ = false;
+  /// Whether a system message may have to join one of the user's, as it does in serving.
+  bool moves_system_text_ = false;
 };
 
 }  // namespace kbit::train

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "text/chat/tool_fallback.h"
+#include "text/output/role_probe.h"
 #include "train/data/messages.h"
 
 namespace kbit::train {
@@ -52,9 +53,11 @@ bool handles_tools(TrainingFormat& chosen, const ChatNeeds& needs, CompatVersion
   return true;
 }
 
-bool drops_system_text(const text::ChatFormat& format) {
-  const Json chat = Json::array({make_message("system", "mark_E"), make_message("user", "Hi")});
-  return text::renders_probes(format, chat) == false;
+bool leaves_out_system_text(const text::ChatFormat& format, CompatVersion compat) {
+  const text::OutputSyntax no_syntax;
+  text::RoleProbe probe(format, no_syntax, /*has_tools=*/false);
+  return probe.outcome({"system", "user"}) == text::RoleProbe::Outcome::dropped ||
+         (compat >= CompatVersion::v5 && probe.refuses_system_role());
 }
 
 }  // namespace
@@ -101,7 +104,7 @@ TrainingFormat choose_format(const ChatNeeds& needs, const ModelText& model, con
         "the model's chat template has no place for the data's tools or tool calls, so it is "
         "replaced by one that has, which is saved with the adapter");
   }
-  if (needs.system && drops_system_text(chosen.format)) {
+  if (needs.system && leaves_out_system_text(chosen.format, compat)) {
     chosen.notices.emplace_back(
         compat < CompatVersion::v3
             ? "the chat template leaves out system messages, and so does this run"
