@@ -283,7 +283,7 @@ TEST(Conformance, NoticesOneMisplacedWeight) {
                                      !check.kernel.ends_with("float16, fast");
     const bool prepares_input =
         check.kernel == "epilogue" || check.kernel == "MoE: exact" ||
-        check.kernel == "MoE: LoRA and backward" || check.kernel == "multi-LoRA" ||
+        check.kernel == "MoE: LoRA and backward" || check.kernel.starts_with("multi-LoRA") ||
         check.kernel.starts_with("LM head and loss") ||
         (check.kernel.find("matmul") != std::string::npos && !is_integer_backward);
     EXPECT_EQ(check.ok, !prepares_input) << check.kernel;

@@ -174,7 +174,7 @@ void check_training_attention(Checks& checks, const AttentionShape& shape,
 
 void check_training(Checks& checks) {
   const Arithmetic quantized{"fast", {0.065, 0.045, 0.02}, {5e-3, 1e-3}};
-  const Arithmetic rounded_head{"8-bit head", quantized.limit, 5e-3};
+  const Arithmetic rounded_head{"8-bit head, fast", quantized.limit, 5e-3};
   const Arithmetic float16{"float16, fast", {4e-6, 0.002}, 2e-6};
   const Arithmetic exact{"exact", kFloat32Limit, 2e-6};
   const std::vector<std::pair<MatrixFormat, Arithmetic>> kinds{
