@@ -117,6 +117,7 @@ def test_examples(command, tmp_path, monkeypatch, page):
                 if words[:1] == ["srun"]:
                     # Without Slurm, the program starts its own ranks.
                     words = words[words.index("kbit") :]
+                    line = shlex.join(words)
                 if words[:2] == ["kbit", "serve"]:
                     server = servers.enter_context(serving(command, *words[2:]))
                     assert server.chat(model="m", max_tokens=1)

@@ -42,7 +42,10 @@ bool wrapper_ties_head(const Wrapper& wrapper, const Config& outer, const Config
 /// Published embedding models may name the causal LM class, although they have no LM head. An
 /// adapter's files do not count, since they cannot change what its base holds.
 bool is_embedding_model(const Family& family, const Config& config, const Repository* repository) {
-  const auto is_base = [&](const std::string& name) { return family.is_base_model(name); };
+  // ChatGLM's causal LMs go by the name of its base class.
+  const auto is_base = [&](const std::string& name) {
+    return family.is_base_model(name) && std::ranges::count(family.architectures, name) == 0;
+  };
   return std::ranges::any_of(config.list<std::string>("architectures"), is_base) ||
          (repository != nullptr &&
           has_pooling_module(repository->underneath().value_or(*repository)));
