@@ -90,6 +90,10 @@ std::unique_ptr<Backend> open_checked_device(std::string_view device, int thread
 
 std::unique_ptr<Backend> open_device_for(const LoadOptions& options) {
   if (options.assume_gpu_memory == 0) return open_checked_device(options.device, options.threads);
+  if (options.assume_gpu_memory < 1'000'000) {
+    throw error("--assume-gpu-memory is {}", format_bytes(options.assume_gpu_memory))
+        .cure("give it a unit, as in 12GB");
+  }
   if (options.device != "auto" && !gpu_index(options.device)) {
     throw error("--assume-gpu-memory is given, but --device is {}", options.device)
         .cure("leave one of them out");

@@ -51,6 +51,7 @@ OpenedModel::OpenedModel(const std::string& model, const LoadOptions& given,
   for (const std::string& note : policy.notes()) log::info("note: {}", note);
   if (!backend->capabilities().host_memory) {
     placement = requested_placement(options, architecture.spec);
+    options.max_num_batched_tokens = affordable_batch_tokens(architecture.spec, options, *backend);
   } else if (options.gpu_layers >= 0 || options.cpu_moe || options.n_cpu_moe ||
              options.max_host_memory != 0) {
     log::info(

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/log.h"
 #include "formats/weight_files.h"
 #include "runtime/model_state.h"
 #include "train/checkpoint/training_output.h"
@@ -49,6 +50,8 @@ TrainingPreview preview_on(OpenedModel& opened, const TrainOptions& options, int
                                metric.with_needs(needs_of_plan(opened, *method, plan, samples)),
                                tokens_to_train(opened, run, text, plan.data, checkpoint));
   log_plan(opened, run, resources, text, plan, info.name);
+  if (!resources.memory.fits())
+    log::warning("{}", lack_of_training_memory(resources.memory).what());
 
   const train::Dataset& data = plan.data.train;
   std::vector<std::int64_t> trained(data.examples.size());

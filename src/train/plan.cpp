@@ -236,14 +236,17 @@ LoadPlan plan_for_training(const OpenedModel& opened) {
   return plan;
 }
 
-void require_training_fit(const TrainingMemory& memory) {
-  if (memory.fits()) return;
-  throw error("there is not enough memory: the smallest plan takes {}", train::describe(memory))
+Error lack_of_training_memory(const TrainingMemory& memory) {
+  return error("there is not enough memory: the smallest plan takes {}", train::describe(memory))
       .cure(
           "allow more memory; or lower {} or --lora-r, choose a paged --optim, --quant nf4 or a "
           "smaller model",
           memory.rollouts > 0 ? spell_options("--max-completion-length")
                               : spell_options("--max-length"));
+}
+
+void require_training_fit(const TrainingMemory& memory) {
+  if (!memory.fits()) throw lack_of_training_memory(memory);
 }
 
 ResourcePlan::ResourcePlan(const OpenedModel& opened, const TrainOptions& options,

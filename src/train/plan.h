@@ -40,6 +40,8 @@ train::MemoryNeeds needs_of_plan(const OpenedModel& opened, const train::Method&
 LoadPlan plan_for_training(const OpenedModel& opened);
 /// Throws an Error unless `memory` fits its budget.
 void require_training_fit(const TrainingMemory& memory);
+/// What `require_training_fit` throws.
+Error lack_of_training_memory(const TrainingMemory& memory);
 
 /// The model, the adapter and the micro-batch size, planned to fit the memory budget.
 struct ResourcePlan {

@@ -101,7 +101,8 @@ def assert_fits_a_desktop(memory):
     assert memory["host"]["total"] <= memory["host"]["budget"] == 32e9
     # The card is well used, and the weights are held once: 35B in NF4, and a 16-bit LM head.
     assert memory["total"] > 0.85 * memory["budget"]
-    assert 19e9 < memory["weights"] + memory["host"]["weights"] < 21e9
+    # NF4 takes 4.25 bits for each of about 34.6 billion weights.
+    assert 18.4e9 < memory["weights"] + memory["host"]["weights"] < 21e9
 
 
 def test_qwen_35b_is_planned_for_serving_on_a_desktop(kbit, qwen):
@@ -132,6 +133,16 @@ def test_long_rows_move_their_activations_to_the_host(kbit, deep, tmp_path):
     assert tight["fits"]
     assert tight["host"]["activations"] == 32 * 30000 * 128 * 4
     assert tight["host"]["weights"] == 0
+
+
+def test_a_plan_that_does_not_fit_names_the_cure(kbit, tiny, tmp_path):
+    command = ["train", tiny, "--data", text_rows(tmp_path / "rows.jsonl", 50), "--dry-run"]
+    assert "--lora-r" in kbit(*command, *DESKTOP, "--max-memory", "1MB").stderr
+    assert "--lora-r" not in kbit(*command, *DESKTOP).stderr
+
+
+def test_an_assumed_size_needs_a_unit(kbit, tiny):
+    assert "as in 12GB" in kbit.error("inspect", tiny, "--assume-gpu-memory", 12)
 
 
 def test_adapters_share_a_batch_on_a_split_model(gpu, tiny, tmp_path):

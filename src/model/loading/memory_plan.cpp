@@ -128,9 +128,20 @@ CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options) {
   return {plan.compute, options.kv_cache_dtype == "int8"};
 }
 
+constexpr int kSmallBatchTokens = 512;
+
 int batch_tokens(const LoadOptions& options, const Backend& backend) {
   if (options.max_num_batched_tokens != 0) return options.max_num_batched_tokens;
-  return backend.capabilities().needs_large_batches ? 2048 : 512;
+  return backend.capabilities().needs_large_batches ? 2048 : kSmallBatchTokens;
+}
+
+int affordable_batch_tokens(const DecoderSpec& spec, const LoadOptions& options,
+                            const Backend& backend) {
+  int tokens = batch_tokens(options, backend);
+  if (options.max_num_batched_tokens != 0) return tokens;
+  const std::uint64_t room = backend.memory_budget(options.max_memory).value / 16;
+  while (tokens > kSmallBatchTokens && pass_bytes(spec, tokens, 1) > room) tokens /= 2;
+  return tokens;
 }
 
 KvCacheSizer cache_sizer(const LoadPlan& plan, const Backend& backend, const LoadOptions& options) {

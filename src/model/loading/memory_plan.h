@@ -38,6 +38,9 @@ bool is_held_as_int8(const MatrixFormat& format, const Backend& backend);
 
 /// The most tokens in one forward pass.
 int batch_tokens(const LoadOptions& options, const Backend& backend);
+/// As `batch_tokens`, but the default shrinks until its activations take little of the budget.
+int affordable_batch_tokens(const DecoderSpec& spec, const LoadOptions& options,
+                            const Backend& backend);
 CacheFormat cache_format(const LoadPlan& plan, const LoadOptions& options);
 KvCacheSizer cache_sizer(const LoadPlan& plan, const Backend& backend, const LoadOptions& options);
 

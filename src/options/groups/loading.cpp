@@ -104,7 +104,7 @@ Group engine_group(LoadOptions& o) {
             {.default_text = "the model's own"});
   group.add("max-num-batched-tokens", integer(o.max_num_batched_tokens, 1),
             "Max tokens in one forward pass; longer prompts are prefilled in chunks",
-            {.default_text = "512 on a CPU, 2048 on a GPU"});
+            {.default_text = "512 on a CPU, up to 2048 on a GPU"});
   group.add("max-num-seqs", integer(o.max_num_seqs, 1), "Max sequences in one forward pass");
   group.add("kv-cache-dtype", one_of("auto|int8", o.kv_cache_dtype),
             "The type of the KV cache. auto is float16, or float32 under --compute-dtype float32; "

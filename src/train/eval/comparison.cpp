@@ -96,7 +96,7 @@ void score_on_one_base(std::span<Candidate* const> group, const RowEvalOptions& 
   OpenedModel& opened = group.front()->opened;
   LoadPlan& plan = *group.front()->plan;
   opened.start_ranks();
-  train::MemoryNeeds needs{.tokens = batch_tokens(options, *opened.backend),
+  train::MemoryNeeds needs{.tokens = batch_tokens(opened.options, *opened.backend),
                            .rows = std::max(1, options.max_num_seqs)};
   // A forward pass without a tape needs no more memory than one that checkpoints every layer.
   needs.checkpointed_layers = plan.spec.layers.size();
