@@ -109,7 +109,7 @@ test-full: test install-slow test-architectures test-arm ## Also the slow tests,
 
 test-architectures: ## Compile the CUDA kernels for each supported GPU, allowing no spills
 ifneq ($(shell command -v nvcc),)
-	$(call configure,$(BUILD)-cuda,-DKBIT_WERROR=ON -DKBIT_CUDA_ARCHITECTURES='75;80;89;90;120')
+	$(call configure,$(BUILD)-cuda,-DKBIT_WERROR=ON -DKBIT_CUDA_ARCHITECTURES='75;80;89;90;90a-real;120')
 	cmake --build $(BUILD)-cuda --parallel $(JOBS) --target kbit_cuda
 else
 	@echo "skipped: there is no nvcc"
@@ -139,7 +139,7 @@ gpu-bundle: install-test-packages ## Build dist/kbit-gpu.tar.gz, which tests and
 	@scripts/install-packages patchelf
 	$(call configure,$(BUILD),$(release) -DKBIT_BUILD_TESTS=ON)
 	cmake --build $(BUILD) --parallel $(JOBS) --target kbit unit_tests
-	$(call configure,$(BUILD)-bundle,-DKBIT_CUDA_ARCHITECTURES='$(or $(CUDA_ARCHITECTURES),80-virtual;90-real)')
+	$(call configure,$(BUILD)-bundle,-DKBIT_CUDA_ARCHITECTURES='$(or $(CUDA_ARCHITECTURES),80-virtual;90a-real)')
 	cmake --build $(BUILD)-bundle --parallel $(JOBS) --target kbit_cuda
 	scripts/gpu/pack $(BUILD) $(BUILD)-bundle/lib dist/kbit-gpu.tar.gz
 

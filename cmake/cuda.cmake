@@ -30,6 +30,3 @@ if(NOT KBIT_CUDA_ARCHITECTURES)
   # The driver compiles this for any later card.
   set(KBIT_CUDA_ARCHITECTURES 80)
 endif()
-# Machine code for Hopper uses the instructions that only Hopper has, and its PTX suits later cards.
-list(TRANSFORM KBIT_CUDA_ARCHITECTURES REPLACE "^90-real$" "90a-real")
-list(TRANSFORM KBIT_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")

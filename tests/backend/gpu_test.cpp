@@ -65,6 +65,12 @@ TEST_F(Gpu, GivesTheSameBitsEveryTimeAndInAnyOrderOfThreads) {
   EXPECT_EQ(digest("forward"), digest("reverse"));
 }
 
+// The emulated card of capability 9.0 runs the kernels of sm_90a.
+TEST_F(EmulatedGpu, ConformsWithoutWarpgroupMmas) {
+  const test::ScopedVariable capability("KBIT_EMULATED_CAPABILITY", "80");
+  expect_conformance(Effort::quick, cuda::Pooling::on);
+}
+
 TEST_F(EmulatedGpu, ConformsWithoutBfloat16) {
   const test::ScopedVariable capability("KBIT_EMULATED_CAPABILITY", "75");
   expect_conformance(Effort::thorough, cuda::Pooling::on);
