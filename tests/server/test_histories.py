@@ -102,6 +102,20 @@ def test_any_history_is_accepted_and_reaches_the_prompt(kbit, tmp_path, name):
                 assert [mark for mark in marks if mark not in prompt] == [], kind
 
 
+def test_a_template_that_only_lists_tools_keeps_its_own_words(kbit, tmp_path):
+    template = (
+        "{% if tools %}Use <tool_call> for {{ tools | tojson }}{% endif %}"
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
+    )
+    write_reciter(tmp_path, ["Yes"], template)
+    with serving(kbit, tmp_path) as server:
+        prompt = prompt_of(server, messages=HI + HISTORIES["custom tool"], tools=TOOLS)
+    assert prompt.startswith("Use <tool_call> for [")
+    assert prompt.count(TOOLS[0]["function"]["name"]) == 1
+    assert "MarkA" in prompt
+    assert "MarkB" in prompt
+
+
 def test_a_system_message_keeps_its_place_during_a_turn(kbit, tmp_path):
     template = CALLS_AS_JSON.replace("OPEN", "").replace(
         "{{ m.role }}:{{ m.content }}",

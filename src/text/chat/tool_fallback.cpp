@@ -68,6 +68,13 @@ std::string with_tool_prelude(std::string_view source, bool needs_parts) {
   return fmt::format("{}{}{}", kToolsAsText, needs_parts ? kTextAsParts : "", source);
 }
 
+std::string with_call_prelude(std::string_view source, bool needs_parts) {
+  constexpr std::string_view kHide = "{%- set own_tools = tools %}{%- set tools = none %}";
+  constexpr std::string_view kRestore = "{%- set tools = own_tools %}";
+  return fmt::format("{}{}", kHide,
+                     with_tool_prelude(fmt::format("{}{}", kRestore, source), needs_parts));
+}
+
 bool has_tool_prelude(std::string_view source) {
   return source.find(kPreludeStart) != std::string_view::npos;
 }

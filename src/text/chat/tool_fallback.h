@@ -14,6 +14,8 @@ namespace kbit::text {
 /// Returns a template that runs the prelude and then `source`. `needs_parts` says whether `source`
 /// reads content only as a list of parts.
 std::string with_tool_prelude(std::string_view source, bool needs_parts);
+/// As `with_tool_prelude`, but `source` still lists the tools, in the words that its model knows.
+std::string with_call_prelude(std::string_view source, bool needs_parts);
 bool has_tool_prelude(std::string_view source);
 /// An adapter keeps the template that it was trained with, whose prelude may be an older one that
 /// escapes nothing. Returns `source` with the current prelude, or nothing if it needs no change.

@@ -12,6 +12,13 @@
 namespace kbit::text {
 namespace {
 
+/// Whether the template lists tools and asks for the fallback's calls, as SmolLM3's does.
+bool asks_for_fallback_calls(const ChatFormat& chat) {
+  const Json probe = tool_probe(true, false);
+  return renders_probes(chat, probe) == true &&
+         chat.render(probe).text.find(kFallbackCalls.opener) != std::string::npos;
+}
+
 ToolChat implied_tool_chat(const ChatFormat& chat, const ToolSyntax* forced) {
   const ToolSyntax* own = detect_tool_syntax(chat);
   const std::string source = chat.template_source();
@@ -27,7 +34,8 @@ ToolChat implied_tool_chat(const ChatFormat& chat, const ToolSyntax* forced) {
   if (source.empty() ||
       renders_probes(chat, with_probe_result(tool_probe(true, true), "tool")) == true)
     return {chat.for_tools(), own};
-  const ChatFormat extended = chat.with_template(with_tool_prelude(source, chat.needs_parts()));
+  const auto extend = asks_for_fallback_calls(chat) ? with_call_prelude : with_tool_prelude;
+  const ChatFormat extended = chat.with_template(extend(source, chat.needs_parts()));
   return {extended, detect_tool_syntax(extended) != nullptr ? &kFallbackCalls : nullptr};
 }
 
