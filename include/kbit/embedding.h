@@ -18,7 +18,7 @@ struct EmbedOptions {
   std::optional<int> dimensions;
   /// Whether to scale each embedding to a length of 1. Without a config, it is on.
   std::optional<bool> normalize;
-  /// Cuts longer inputs to so many tokens, or with -1 to the most that the model takes. If it is
+  /// The length in tokens that inputs are truncated to, or -1 for the context length. If it is
   /// unset, an input that is too long is an error.
   std::optional<int> truncate_prompt_tokens;
   /// The end that loses tokens: "right" or "left".

@@ -92,7 +92,7 @@ struct LoadOptions : TokenizerOptions, PlacementOptions {
 struct GenerateOptions {
   /// If the model sets no limit either, generation runs until EOS or until the context is full.
   std::optional<int> max_tokens;
-  /// Neither EOS nor a stop string ends the output within this many tokens.
+  /// The minimum output length, before which neither EOS nor a stop string ends it.
   std::optional<int> min_tokens;
   /// 0 is greedy, the default unless the model or another of these fields asks for sampling.
   std::optional<float> temperature;

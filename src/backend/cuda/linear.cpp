@@ -9,6 +9,8 @@
 namespace kbit::cuda {
 namespace {
 
+/// Above this batch size, it pays to dequantize weights for cuBLASLt.
+constexpr std::int64_t kGemvMaxBatch = 96;
 /// Float32Gemv reads the weights again for every token.
 constexpr std::int64_t kFloat32GemvMaxBatch = 4;
 
@@ -181,7 +183,7 @@ bool all_suit_tensor_cores(std::span<const Weights> group, const Properties& dev
       group, [&](const Weights& weights) { return suits_tensor_cores(weights, group[0], device); });
 }
 
-/// The smallest variant of TensorCoreGemv for so many tokens, or else the largest.
+/// The smallest variant of TensorCoreGemv that holds the batch, or else the largest.
 int set_size(std::int64_t tokens) {
   return narrow(
       std::clamp<std::uint64_t>(std::bit_ceil<std::uint64_t>(tokens), kMmaTokens, kMaxGemvTokens));

@@ -1,4 +1,4 @@
-// LoRA for a few tokens, with any number of adapters among them, as in Punica (Chen et al., 2023).
+// LoRA through the GEMV, with any number of adapters in a batch, as in Punica (Chen et al., 2023).
 // One kernel computes x · Aᵀ with each token's own A, and the GEMV's epilogue applies its B.
 #include <algorithm>
 

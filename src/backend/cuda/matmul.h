@@ -10,8 +10,6 @@
 
 namespace kbit::cuda {
 
-/// Above this many tokens, it pays to dequantize weights for cuBLASLt.
-inline constexpr std::int64_t kGemvMaxBatch = 96;
 /// The most weights that are dequantized at once, outside lora_linear.
 inline constexpr std::int64_t kPanelWeights = 1 << 27;
 
@@ -31,7 +29,7 @@ Epilogue epilogue_of(const LinearOptions& options);
 void add_biases(CudaBackend& gpu, const Rows& results, std::int64_t tokens,
                 std::span<const Weights> group);
 
-/// Whether a GEMV is faster than a GEMM for so many tokens.
+/// Whether a GEMV is faster than a GEMM at this batch size.
 bool suits_gemv(std::span<const Weights> group, std::int64_t tokens, const Properties& device);
 /// Backend::linear through a GEMV, whose epilogue also finishes the LoRA updates.
 Tensor gemv(CudaBackend& gpu, const Tensor& x, std::span<const Weights> group,

@@ -116,7 +116,7 @@ class TokenSet {
   int size_;
 };
 
-/// A bfloat16 copy of a few tokens, times the weights of their RMSNorm. The norm's division is left
+/// A bfloat16 copy of a GEMV's input, times the weights of its RMSNorm. The norm's division is left
 /// to the epilogue, so that one pass is enough.
 template <int Warps>
 class StagedInput {

@@ -1,4 +1,4 @@
-// The first half of a LoRA update to a few tokens. The GEMV's epilogue has the second.
+// LoRA's shrink step, x · Aᵀ, before a GEMV. The GEMV's epilogue has the expand step.
 #include "backend/cuda/kernels/gemv.h"
 #include "backend/cuda/kernels/program.h"
 #include "backend/cuda/kernels/vec8.h"
